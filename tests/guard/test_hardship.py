@@ -54,6 +54,18 @@ def test_files_are_private_and_no_port_is_open(shared_notebook):
 
 
 @pytest.mark.core
+@pytest.mark.core
+def test_a_request_without_the_key_is_not_read(shared_notebook):
+    pid = shared_notebook.sidecar_pid()
+    shared_notebook.run("""
+from torchguard.model import wire
+pool = get_ipython().magics_manager.registry["TorchGuard"]._guard.pool
+(session,) = pool.sessions.values()
+session.link.sidecar._sockets["shell"].send(wire.pack(wire.Request("quit"), b"0" * 32))
+del pool, session""")
+    assert shared_notebook.sidecar_pid() == pid
+
+
 def test_a_very_long_temporary_folder(tmp_path):
     with Notebook(temp=tmp_path / ("long é " * 25).strip() / ("x" * 200)) as notebook:
         notebook.guarded("data = bytes(100_000)")

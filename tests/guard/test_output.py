@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.notebook import ANSI
+from tests.support.notebook import ANSI, wait_until
 
 pytestmark = pytest.mark.core
 
@@ -113,6 +113,27 @@ slider""")
     assert notebook.run("seen").result == "[40, 50]"
     assert notebook.guarded("slider.value").result == "5"
     assert notebook.guarded("slider.close()").of_kind("comm_close")
+
+
+def test_an_output_widget_claims_the_output_of_the_front_ends_request(shared_notebook):
+    shown = shared_notebook.guarded("import ipywidgets\nwith ipywidgets.Output(): print('in')")
+    states = [m["content"]["data"].get("state", {}) for m in shown.of_kind("comm_msg")]
+    assert [state["msg_id"] for state in states if "msg_id" in state] == [shown.id, ""]
+
+
+def test_a_cell_can_await_and_its_tasks_go_on_between_cells(shared_notebook):
+    shown = shared_notebook.guarded("""
+import asyncio, pathlib
+async def note():
+    while not pathlib.Path("go").exists():
+        await asyncio.sleep(0.01)
+    pathlib.Path("noted").touch()
+task = asyncio.ensure_future(note())
+await asyncio.sleep(0, "slept")""")
+    assert shown.result == "'slept'"
+    (shared_notebook.folder / "go").touch()
+    wait_until((shared_notebook.folder / "noted").exists)
+    shared_notebook.guarded("await task\n1 / 0", fails="ZeroDivisionError")
 
 
 def test_a_progress_bar_is_a_widget(shared_notebook):

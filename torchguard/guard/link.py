@@ -58,13 +58,13 @@ class Link:
         self._idler = threading.Thread(target=self._idle, name="torchguard relay", daemon=True)
         self._idler.start()
 
-    def exchange(self, request: wire.Request, course: Exchange, parent_id: str | None) -> None:
+    def exchange(self, request: wire.Request, course: Exchange) -> None:
         process, forwarded = self.sidecar.process, False
         with self._reading:
             self.relay.tail = Tail()
             course.began = time.time()
             course.status.enter("start")
-            self.sidecar.send(request, parent_id)
+            self.sidecar.send(request)
             while course.answer is None:
                 self.sidecar.inlets.wait(_POLL_SECONDS)
                 self._dispatch(course)

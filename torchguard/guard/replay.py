@@ -94,7 +94,7 @@ class Replay:
 
     def _run_cell(self, link: Link, cell: wire.Cell, state: Shipment, course: Exchange) -> Trial:
         folder = str(self.launcher.snapshot_folder())
-        link.exchange(wire.Request("run", state, folder, cell, commit=False), course, None)
+        link.exchange(wire.Request("run", state, folder, cell, commit=False), course)
         course.interrupts.check()
         answer, output = course.answer, link.relay.tail.text()
         postmortem = Postmortem(link, self.sources, cell, "\n" * cell.offset + cell.code)

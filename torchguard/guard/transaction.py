@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from dataclasses import dataclass
+from typing import Any
 
 from torchguard.errors import CellCrashed, SidecarError, TransferError
 from torchguard.guard.incidents import Incidents
@@ -40,6 +41,7 @@ class Transactions:
         """None if the sidecar turns out to have died before the request."""
         request = job.request
         course.phase, course.answer = "start", None
+        request.parent = self._parent()
         request.snapshots = str(self._pool.launcher.snapshot_folder())
         if session.uncommitted:
             job.wanted.names.add(reach.SHARED)
@@ -47,7 +49,7 @@ class Transactions:
         if session.report is not self._incidents.last_report:
             request.last_report = session.report = self._incidents.last_report
         session.link.sidecar.process.limit_memory(job.options.memory)
-        session.link.exchange(request, course, self._parent_id())
+        session.link.exchange(request, course)
         answer = course.answer
         if answer is None or answer.poisoned or answer.failure:
             self._fail(session, job, course)
@@ -112,11 +114,14 @@ class Transactions:
         report = self._incidents.report_crash(session, job.request, job.shown, job.options, course)
         raise CellCrashed(self._incidents.summary(report), report)
 
-    def _parent_id(self) -> str | None:
+    def _parent(self) -> dict[str, Any]:
         kernel = getattr(self._ledger.shell, "kernel", None)
-        return (
-            None if kernel is None else kernel.get_parent("shell").get("header", {}).get("msg_id")
-        )
+        parent = {} if kernel is None else kernel.get_parent("shell")
+        if "header" not in parent:
+            return {}
+        header = {key: value for key, value in parent["header"].items() if key != "date"}
+        rest = {key: parent.get(key) for key in ("msg_id", "msg_type", "metadata", "content")}
+        return rest | {"header": header, "parent_header": {}, "buffers": []}
 
 
 def tell_of(losses: Losses, what: str) -> None:

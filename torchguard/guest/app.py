@@ -11,7 +11,7 @@ from torchguard.guest import crash
 from torchguard.guest.outlet import Outlet
 from torchguard.model import wire
 
-_UNHEARD = ("status", "execute_input", "execute_reply", "iopub_welcome")
+_UNHEARD = ("status", "iopub_welcome")
 
 
 def launch(folder: str, *, notebook: bool) -> None:
@@ -31,6 +31,10 @@ def launch(folder: str, *, notebook: bool) -> None:
         def load_config_file(self, *args: Any, **kwargs: Any) -> None: ...
         def init_code(self) -> None: ...
         def log_connection_info(self) -> None: ...
+
+        def init_kernel(self) -> None:
+            self.shell_channel_thread = None  # it serves subshells, and delays every request
+            super().init_kernel()
 
     config = Config()
     config.HistoryManager.enabled = False

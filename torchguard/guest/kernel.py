@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import atexit
 import contextlib
 import gc
@@ -14,16 +13,15 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ipykernel.ipkernel import IPythonKernel
 
 from torchguard.errors import TransferError
-from torchguard.guest import crash, gpu
+from torchguard.guest import crash, gpu, running
 from torchguard.guest.outlet import Outlet
-from torchguard.guest.shell import Habits, describe
+from torchguard.guest.shell import Habits
 from torchguard.model import wire
 from torchguard.transfer import gpu_memory
 from torchguard.transfer.replica import Replica
@@ -39,28 +37,29 @@ class GuestKernel(IPythonKernel):
         self._habits = Habits(self.shell, self._replica)
         self._interrupted = False
         self._worked, self._told = 0, 0.0
-        self._execute_sleep = 0.0
+        self._allow_stdin = True
+        # An interrupt may land only in the user's code, never in a transfer.
         signal.signal(signal.SIGINT, self._note_interrupt)
 
-    def pre_handler_hook(self) -> None:
-        """An interrupt may land only in the user's code, never in a transfer."""
-
-    def post_handler_hook(self) -> None: ...
-
-    async def do_execute(self, code: str, silent: bool, *args: Any, **kwargs: Any) -> Any:
-        request: wire.Request = pickle.loads(self.get_parent("shell")["buffers"].pop())
+    async def dispatch_shell(self, frames: list[Any], /, *args: Any, **kwargs: Any) -> None:
+        """Takes the host's requests in place of Jupyter's messages, which cost 2 ms more."""
+        request = wire.unpack(frames[-1].buffer, self.session.key)
+        frames.clear()  # the caller would hold their memory during the cell
+        if request is None:
+            return
+        self.set_parent([], request.parent, channel="shell")
         answer = self._habits.answer = wire.Answer()
         if request.action == "quit":
             _quit(for_good=request.detail)
         if request.action == "prepare":
-            self._prepare(request)
-        else:
-            try:
-                await self._serve(request, answer)
-            except BaseException:
-                answer = wire.Answer(failure=traceback.format_exc())
-            self._outlet.send(wire.Event.ANSWER, pickle.dumps(answer, 5))
-        return {"status": "ok", "execution_count": 0, "user_expressions": {}, "payload": []}
+            with contextlib.suppress(Exception):  # its first cell meets the same error
+                self._prepare(request)
+            return
+        try:
+            await self._serve(request, answer)
+        except BaseException:
+            answer = wire.Answer(failure=traceback.format_exc())
+        self._outlet.send(wire.Event.ANSWER, pickle.dumps(answer, 5))
 
     def _prepare(self, request: wire.Request) -> None:
         """As a spare: import ahead of time."""
@@ -125,23 +124,10 @@ class GuestKernel(IPythonKernel):
             gpu_memory.release()
         elif request.cell is not None:
             self._habits.begin(request.cell)
-            reply = await super().do_execute(request.cell.code, False, False, allow_stdin=True)
-            answer.payloads = reply["payload"]
-            result = self.shell.last_execution_result
+            answer.raised = await running.run_cell(self, request.cell.code)
+            answer.payloads = self.shell.payload_manager.read_payload()
+            self.shell.payload_manager.clear_payload()
             self._habits.forget_result()
-            if reply["status"] == "error":
-                error = result and (result.error_before_exec or result.error_in_exec)
-                answer.raised = describe(reply["ename"], reply["evalue"], reply["traceback"], error)
-
-    @contextlib.contextmanager
-    def _cancel_on_sigint(self, future: asyncio.Future[Any]) -> Iterator[None]:
-        """ipykernel's own does not wake the event loop, which nothing else does here."""
-        loop = future.get_loop()
-        earlier = signal.signal(signal.SIGINT, lambda *_: loop.call_soon_threadsafe(future.cancel))
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, earlier)
 
     def _has_busy_threads(self) -> bool:
         namespace, me = self.shell.user_ns, threading.get_ident()

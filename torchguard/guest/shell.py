@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import traceback
 from typing import Any
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import ExecutionResult
 
 from torchguard.model import wire
-from torchguard.model.process import PythonFrame
 from torchguard.transfer import reach
 from torchguard.transfer.replica import Replica
 
@@ -109,14 +107,3 @@ class Habits:
         lines = {name: functools.partial(defer, name) for name in _DEFERRED}
         shell.magics_manager.magics["line"].update(lines, config=config, rerun=rerun)
         shell.magics_manager.magics["cell"].update(guarded=guarded)
-
-
-def describe(name: str, value: str, shown: list[str], error: BaseException | None) -> wire.Raised:
-    if error is None:
-        return wire.Raised(name, value, shown)
-    frames = [
-        PythonFrame(frame.f_code.co_filename, line, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
-    text = "".join(traceback.format_exception(error, limit=-100))
-    return wire.Raised(name, value, shown, text, tuple(reversed(frames[-100:])))

@@ -1,13 +1,15 @@
 """What the host and the sidecar's kernel say to each other.
 
-A request travels as the buffer of an ordinary `execute_request`, over ZeroMQ. Everything that comes
-back is an event on one pipe. Unlike iopub, a pipe keeps its order, holds up a flood of output, and
-still has the last words of a process that has crashed.
+A request is one frame on the kernel's shell socket. Everything that comes back is an event on one
+pipe. Unlike iopub, a pipe keeps its order, holds up a flood of output, and still has the last words
+of a process that has crashed.
 """
 
 from __future__ import annotations
 
 import enum
+import hmac
+import pickle
 import struct
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -52,6 +54,20 @@ class Request:
     detail: Any = None
     commit: bool = True
     last_report: Any = None  # when it is new
+    # The front end's own request. An Output widget claims output by its id.
+    parent: dict[str, Any] = field(default_factory=dict)
+
+
+def pack(request: Request, key: bytes) -> bytes:
+    return key + pickle.dumps(request, 5)
+
+
+def unpack(frame: memoryview, key: bytes) -> Request | None:
+    """None without the connection's key: on Windows the socket is a port, open to local users."""
+    if not hmac.compare_digest(frame[: len(key)], key):
+        return None
+    request: Request = pickle.loads(frame[len(key) :])
+    return request
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
 import secrets
 import shutil
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import psutil
 import zmq
@@ -91,14 +89,8 @@ class Sidecar:
             port = dict(info)[f"{channel}_port"]
             socket.connect(f"ipc://{place}-{port}" if use_ipc else f"tcp://{place}:{port}")
 
-    def send(self, request: wire.Request, parent_id: str | None = None) -> None:
-        """With the id of the front end's own request, an Output widget can claim its output."""
-        content = {"code": "", "silent": True, "stop_on_error": False}
-        message: Any = self._session.msg("execute_request", content)
-        message["metadata"]["nonce"] = message["header"]["msg_id"]  # or it would look replayed
-        message["header"]["msg_id"] = parent_id or message["header"]["msg_id"]
-        del message["header"]["date"]  # nothing reads it, and the kernel would parse it twice
-        self._session.send(self._sockets["shell"], message, buffers=[pickle.dumps(request, 5)])
+    def send(self, request: wire.Request) -> None:
+        self._sockets["shell"].send(wire.pack(request, self._session.key))
 
     def answer_input(self, text: str) -> None:
         self._session.send(self._sockets["stdin"], "input_reply", {"value": text})
