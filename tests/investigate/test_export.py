@@ -47,6 +47,7 @@ plus_two, reader, large = adder(2), Reader(), list(range(5000))
 alias = small = [1, (2.5,), {"f": adder}]
 libc = ctypes.CDLL(None); libc.labs.argtypes = [ctypes.c_long]; libc.labs.restype = ctypes.c_long
 os.environ["DIARY"] = diary
+import mimetypes; mimetypes.types_map["a(b"] = "not/a-pattern"
 """
 CELL = """%%time
 %time assert alias is small and len(large) == 5000 and Reader.strict and steps["first"](pair)

@@ -226,3 +226,18 @@ def test_a_dropped_object_that_cannot_cross_any_more_is_not_silently_old(noteboo
     notebook.guarded("box.numbers = (n for n in [1])\ndel box")
     assert "generator" in notebook.run("vars(shelf[0])", fails="TransferError").text
     assert notebook.guarded("next(shelf[0].numbers)").result == "1"
+
+
+def test_a_registration_outlives_the_sidecar_unless_its_cell_crashed(notebook):
+    notebook.guarded("import logging\nlogging.addLevelName(15, 'KEPT')")
+    source = "import ctypes\nlogging.addLevelName(16, 'UNDONE')\nctypes.string_at(0)"
+    notebook.guarded(source, fails="CellCrashed")
+    names = "logging.getLevelName(15), logging.getLevelName(16)"
+    assert notebook.guarded(names).result == notebook.run(names).result == "('KEPT', 'Level 16')"
+
+
+def test_an_archive_whose_file_was_replaced_is_not_opened_again(notebook):
+    notebook.run("import numpy as np, os\nnp.savez('a.npz', x=[1])\narchive = np.load('a.npz')")
+    notebook.run("np.savez('b.npz', x=[2])\nos.replace('b.npz', 'a.npz')")
+    assert "`archive`" in notebook.guarded("archive['x']", fails="TransferError").text
+    assert notebook.run("archive['x'].tolist()").result == "[1]"

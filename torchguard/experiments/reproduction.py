@@ -81,9 +81,8 @@ class Builder:
         if everything:
             return tuple(slots)
         assigned = (key for key in slots if key in state.slots)
-        return tuple(
-            k for k in assigned if self._subject.mentions(rf"\b{re.split('[:.]', k)[-1]}\b")
-        )
+        names = {key: re.escape(re.split(r"[:.\[]", key)[-1]) for key in assigned}
+        return tuple(key for key, name in names.items() if self._subject.mentions(rf"\b{name}\b"))
 
 
 def run_alone(

@@ -13,6 +13,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -63,12 +64,18 @@ class GuestKernel(IPythonKernel):
 
     def _prepare(self, request: wire.Request) -> None:
         """As a spare: import ahead of time."""
-        with self._outlet.native_output_logged():
+        with self._loading():
             self._replica.prepare_process(request.shipment)
         self._replica.site.singletons.index_new_modules()
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         if cuda is not None and cuda.is_initialized():
             os._exit(0)  # an import has started the GPU, whose memory a spare must not hold
+
+    @contextlib.contextmanager
+    def _loading(self) -> Iterator[None]:
+        """A library that is imported here finds the built-in `get_ipython`, as in a cell."""
+        with self._outlet.native_output_logged(), self.shell.builtin_trap:
+            yield
 
     async def _serve(self, request: wire.Request, answer: wire.Answer) -> None:
         self._interrupted = False
@@ -79,7 +86,7 @@ class GuestKernel(IPythonKernel):
         shipment, request.shipment = request.shipment, None
         loads = shipment.imports or shipment.records
         try:
-            with self._outlet.native_output_logged() if loads else contextlib.nullcontext():
+            with self._loading() if loads else contextlib.nullcontext():
                 self._replica.receive(shipment)
         except TransferError as error:
             answer.refusal = str(error)

@@ -12,6 +12,7 @@ from IPython.core.interactiveshell import ExecutionResult
 from torchguard.model import wire
 from torchguard.transfer import reach
 from torchguard.transfer.replica import Replica
+from torchguard.transfer.slots import marking
 
 # The host has the history and the guard, so it runs these, after the cell.
 _DEFERRED = ("guard", "history", "hist", "save", "macro", "notebook")
@@ -52,6 +53,7 @@ class Habits:
     def visit(self, tree: Any) -> Any:
         """As an AST transformer, this also sees the code inside `%%time` and the like."""
         self._replica.slots.note(reach.of_cell(tree).assigned)
+        marking.mark(tree)
         return tree
 
     async def _run_statement(self, code: Any, *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ from IPython.core.error import InputRejected
 from torchguard import errors
 from torchguard.guard.core import Guard
 from torchguard.relay.errors import Relayed
+from torchguard.transfer.slots import marking
 
 # Under `%guard on`, a cell of nothing but these stays here: they are about this kernel.
 _HOST_MAGICS = {
@@ -75,6 +76,7 @@ class Hooks:
         except Exception as error:  # IPython would unregister us, and later cells go unprepared
             message = f"torchguard could not prepare this cell's variables ({error!r})."
             raise TransferError(f"{message}\nRun it as a guarded cell.") from error
+        marking.mark(tree)
         return tree
 
     def _belongs_in_sidecar(self, tree: ast.Module) -> bool:

@@ -73,7 +73,7 @@ class LateLoader:
         self._import_submodules(done, found.attributes)
         self._repeat_setup(wanted)
         packages = found.packages | wanted.imports
-        for key in [k for k in ledger.waiting if slots.is_used(k, packages, wanted.magics)]:
+        for key in sorted(k for k in ledger.waiting if slots.is_used(k, packages, wanted.magics)):
             try:
                 ledger.load_slots([key])
             except TransferError as error:

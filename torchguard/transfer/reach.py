@@ -29,6 +29,7 @@ _TEXT_READERS = {
     "query", "eval", "evaluate", "sql", "execute", "ols", "glm", "logit", "dmatrix", "dmatrices",
     "from_formula", "timeit", "run", "get_type_hints",
 }  # fmt: skip
+_IMPORTERS = {"import_module", "__import__"}
 _SHELL_CALLS = {"system", "getoutput", "run_line_magic", "run_cell_magic"}
 _TEXT_MAGICS = {
     "guard", "pip", "conda", "uv", "cd", "env", "set_env", "ls", "mkdir", "config",
@@ -133,6 +134,9 @@ class _CellVisitor(ast.NodeVisitor):
             self.use([key])
         elif name_of(node.value) in ("Out", "_oh") and isinstance(key, int):
             self.use([f"_{key}"])
+        elif getattr(node.value, "attr", "") == "modules" and _is_main(node.slice):
+            self.use([EVERYTHING])
+            self.visit(node.value)
         else:
             self.note_assignment(node)
             self.generic_visit(node)
@@ -150,6 +154,8 @@ class _CellVisitor(ast.NodeVisitor):
             parts = (n for argument in (*node.args, *node.keywords) for n in ast.walk(argument))
             texts = [part.value for part in parts if isinstance(part, ast.Constant)]
             self.use(_names_in_texts(callee, [text for text in texts if isinstance(text, str)]))
+        if callee in _IMPORTERS and any(map(_is_main, node.args)):
+            self.use([EVERYTHING])
         if callee.endswith("_magic") and node.args and isinstance(node.args[0], ast.Constant):
             self.reach.magics.add(str(node.args[0].value))
         self.note_assignment(node)
@@ -160,6 +166,8 @@ class _CellVisitor(ast.NodeVisitor):
 
     def visit_Import(self, node: ast.Import) -> None:
         self.reach.imports.update(alias.name.partition(".")[0] for alias in node.names)
+        if "__main__" in self.reach.imports:
+            self.use([EVERYTHING])
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> None:
         self.reach.imports.add((node.module or "").partition(".")[0])
@@ -194,6 +202,11 @@ class _CellVisitor(ast.NodeVisitor):
 
 def _is_globals(node: ast.AST) -> bool:
     return isinstance(node, ast.Call) and name_of(node.func) in ("globals", "locals")
+
+
+def _is_main(node: ast.AST) -> bool:
+    """Whether it is the name of the notebook's own module."""
+    return name_of(node) == "__name__" or getattr(node, "value", None) == "__main__"
 
 
 def _locals_of(function: ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda) -> set[str]:
@@ -244,7 +257,9 @@ def of_code(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
     }
     attributes = set(code.co_names)
-    if names & (_DYNAMIC - {"locals", "vars"}):
+    names_main = "__name__" in names or "__main__" in code.co_consts
+    finds_main = "__main__" in attributes or (names_main and attributes & {"modules", *_IMPORTERS})
+    if finds_main or names & (_DYNAMIC - {"locals", "vars"}):
         names.add(EVERYTHING)
     names.update(_implied_by(attributes))
     if attributes & (_TEXT_READERS - {"eval", "run"} | _SHELL_CALLS):

@@ -104,7 +104,7 @@ class Replica(Side):
                 self.namespace.update({name: values[oid] for name, oid in names.items()})
             except Exception:
                 failures |= self._load_singly(names)
-        for key in list(self.waiting):
+        for key in sorted(self.waiting):
             try:
                 self.load_slots([key])
             except Exception:  # the module keeps what it made for itself

@@ -91,7 +91,7 @@ class _HostGathering(Gathering):
         for key, oid in self.roots.items():
             if oid in changes.blocked:
                 faults[key] = wording.describe_fault(self.scan, oid, changes.blocked[oid])
-            elif kinds.library(type(self.side.read(key))) == "_thread":
+            elif kinds.lineage(type(self.side.read(key)))[0] in ("_thread.lock", "_thread.RLock"):
                 faults[key] = "is a lock"  # a copy would not keep this kernel's threads out
         return faults
 

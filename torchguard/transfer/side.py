@@ -24,6 +24,7 @@ from torchguard.transfer.placeholder import Placeholder, stand_in
 from torchguard.transfer.reach import DEFINITIONS, EVERYTHING
 from torchguard.transfer.recipes.base import Site
 from torchguard.transfer.recipes.instances import ALWAYS
+from torchguard.transfer.slots import calls
 from torchguard.transfer.sources import Sources
 
 RESULT = re.compile(r"_\d+")  # IPython's name for a cell's result
@@ -83,7 +84,10 @@ class Side:
     def write(self, key: str, value: Any) -> None:
         if slots.is_slot(key):
             self.waiting.pop(key, None)
-            self.slots.write(key, value)
+            # What a call did to ambient state has crossed already, and may have changed since.
+            is_repeat = calls.is_call(key) and self.slots.read(key) is GONE
+            with self.ambient.preserved() if is_repeat else contextlib.nullcontext():
+                self.slots.write(key, value)
         elif value is GONE:
             self.namespace.pop(key, None)
         else:
@@ -181,7 +185,7 @@ class Side:
 
     def load_slots(self, keys: Iterable[str]) -> None:
         """Fill waiting slots whose modules are imported. The others wait for their import."""
-        for key in keys:
+        for key in sorted(keys):
             if key in self.waiting and slots.module_of(key) in sys.modules:
                 oid = self.waiting[key]
                 self.write(key, self.load([oid])[oid])

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 CALL = "()"  # ends a path that is a setter's, and was called
 ITEM = "["  # starts the end of a path that is a dict's key
+MODULES = f"sys:modules.{ITEM}"  # starts the slot of an entry of `sys.modules`
 
 _SETTER = re.compile(r"(set|enable|disable|use)_\w+")
 

@@ -27,7 +27,7 @@ def facets() -> dict[str, Facet]:
         "random": _setting("random", lambda m: m.getstate(), lambda m, v: m.setstate(v)),
         "warnings": Facet("warnings", _read_filters, _write_filters, lambda m: list(m.filters)),
         "logging": Facet("logging", _read_logging, _write_logging, _logging_token),
-        "decimal": Facet("decimal", _read_decimal, lambda m, k, v: setattr(m.getcontext(), k, v)),
+        "decimal": Facet("decimal", _read_decimal, _write_decimal),
         "gc": _setting(
             "gc", lambda m: m.isenabled(), lambda m, on: m.enable() if on else m.disable()
         ),
@@ -174,7 +174,15 @@ def _write_logging(logging: Any, name: str, value: Any) -> None:
 
 def _read_decimal(decimal: Any) -> dict[str, Any]:
     context = decimal.getcontext()
-    return {"prec": context.prec, "rounding": context.rounding}
+    values = {name: getattr(context, name) for name in ("prec", "rounding", "Emin", "Emax")}
+    return values | {"traps": [kind.__name__ for kind, is_set in context.traps.items() if is_set]}
+
+
+def _write_decimal(decimal: Any, key: str, value: Any) -> None:
+    context = decimal.getcontext()
+    if key == "traps":
+        value = {kind: kind.__name__ in value for kind in context.traps}
+    setattr(context, key, value)
 
 
 def _read_start_method(multiprocessing: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The ambient state of NumPy, matplotlib, pandas and scikit-learn."""
+"""The ambient state of NumPy, matplotlib, pandas, scikit-learn and OpenCV."""
 
 from __future__ import annotations
 
@@ -101,4 +101,5 @@ FACETS = {
         _pandas_token,
     ),
     "sklearn": Facet("sklearn", lambda m: m.get_config(), lambda m, k, v: m.set_config(**{k: v})),
+    "opencv": Facet("cv2", lambda m: {"": m.getNumThreads()}, lambda m, _, v: m.setNumThreads(v)),
 }

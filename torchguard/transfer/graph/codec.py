@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from torchguard.transfer import recipes
 from torchguard.transfer.blobs import INLINE, Blob
+from torchguard.transfer.graph import nans
 from torchguard.transfer.graph.ownership import Ownership
 from torchguard.transfer.graph.records import NO_NEEDS, Needs, Part
 from torchguard.transfer.recipes import kinds
@@ -56,8 +57,8 @@ def decode(site: Site, part: Part, resolve: Callable[[int], Any]) -> tuple[Any, 
 class _Reader(pickle.Unpickler):
     follow: Callable[[int], Any]
 
-    def persistent_load(self, index: int) -> Any:
-        return self.follow(index)
+    def persistent_load(self, index: int | bytes) -> Any:
+        return nans.load(index) if isinstance(index, bytes) else self.follow(index)
 
     def find_class(self, module: str, name: str) -> Any:
         if module == __name__ and name == "link":
@@ -84,17 +85,36 @@ class _Writer:
         copies = recipe.copies if arguments is recipe.state else ()
         if arguments:
             owned.walk([] if recipe.sealed else [arguments], copies)
-        self.inline_types, self.links = owned.inline_types, list(owned.shared.values())
-        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
-        pickler = _Pickler(file, 5, buffer_callback=buffers.append)
-        pickler.reducer_override = self._reduce  # type: ignore[method-assign]
-        if owned.shared:
-            pickler.memo = dict(zip(owned.shared, enumerate(self.links), strict=True))
-        pickler.dump((function, arguments))
+        self.inline_types, settled = owned.inline_types, len(self.blobs)
+        data, buffers = self._dump(_Pickler, (function, arguments), owned.shared)
+        if nans.PICKLED in data:
+            # Looking at every object is exact, but takes several times as long as pickling it.
+            if (
+                len(data) > INLINE
+                and not recipe.sealed
+                and (quick := nans.patched(data, owned.nans))
+            ):
+                data = quick
+                self.modules.update(owned.nans)
+            else:
+                del self.blobs[settled:]
+                data, buffers = self._dump(_NanPickler, (function, arguments), owned.shared)
         staged = tuple(self._stage(buffer.raw()) for buffer in buffers)
-        data = file.getvalue()
         stored = data if len(data) <= INLINE else self._stage(data)
         return Pickled(stored, self.links, len(owned.shared), staged)
+
+    def _dump(
+        self, kind: type[_Pickler], value: Any, shared: dict[int, Any]
+    ) -> tuple[bytes, list[pickle.PickleBuffer]]:
+        self.links = list(shared.values())
+        file, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+        pickler = kind(file, 5, buffer_callback=buffers.append)
+        pickler.reducer_override = self._reduce  # type: ignore[method-assign]
+        pickler.modules = self.modules
+        if shared:
+            pickler.memo = dict(zip(shared, enumerate(self.links), strict=True))
+        pickler.dump(value)
+        return file.getvalue(), buffers
 
     def needs(self) -> Needs:
         given = self.recipe.needs
@@ -155,6 +175,20 @@ class _Writer:
 
 class _Pickler(pickle.Pickler):
     """Has a `__dict__`, for `reducer_override`."""
+
+    modules: set[str]
+
+
+class _NanPickler(_Pickler):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._homes = {id(nan): module for module, nan in nans.known().items()}
+        super().__init__(*args, **kwargs)
+
+    def persistent_id(self, value: Any) -> bytes | None:
+        if (module := self._homes.get(id(value))) is None:
+            return None
+        self.modules.add(module)
+        return nans.persistent_id(module)
 
 
 def call(make: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:

@@ -16,6 +16,8 @@ from itertools import compress
 from operator import add
 from typing import Any
 
+from torchguard.transfer.graph import nans
+
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, type(...)})
 IMMUTABLE = frozenset({tuple, frozenset})
 CONTAINERS = IMMUTABLE | {list, dict, set, bytearray, OrderedDict, defaultdict, deque}
@@ -38,7 +40,7 @@ def of_types(values: list[Any], types: Iterable[type]) -> list[Any]:
 class Ownership:
     """The result of walking what one record will hold."""
 
-    __slots__ = ("_is_simple", "_take_apart", "inline_types", "shared")
+    __slots__ = ("_is_simple", "_take_apart", "inline_types", "nans", "shared")
 
     def __init__(
         self, is_simple: Callable[[type], bool], take_apart: Callable[[Any], Any] | None = None
@@ -48,6 +50,7 @@ class Ownership:
         self._take_apart = take_apart
         self.shared: dict[int, Any] = {}
         self.inline_types: set[type] = set()
+        self.nans: dict[str, int] = {}  # how often each of `nans.known` was met
 
     def walk(self, roots: list[Any], copies: Iterable[Any] = ()) -> None:
         """`copies` are shallow copies of the owner's real storage, found somewhere in `roots`."""
@@ -60,7 +63,10 @@ class Ownership:
         made = 0
         while owners:
             level = gc.get_referents(*owners)
-            types = set(map(type, level)) - ATOMS
+            types = set(map(type, level))
+            if float in types:
+                self._count_nans(level)
+            types -= ATOMS
             if not types:
                 return
             simple = set(filter(self._is_simple, types - CONTAINERS))
@@ -75,6 +81,13 @@ class Ownership:
                 if (made := made + 1) > _DEEPEST_TEMPORARY:
                     raise RecursionError("its pickling makes new objects without end")
             extra = 0
+
+    def _count_nans(self, level: list[Any]) -> None:
+        for module, nan in nans.known().items():
+            before, again = sys.getrefcount(nan), level.copy()  # the quickest count by identity
+            if count := sys.getrefcount(nan) - before:
+                self.nans[module] = self.nans.get(module, 0) + count
+            del again
 
     def _temporaries(self, others: list[Any], simple: set[type], extra: int) -> list[Any]:
         alone = list(map((UNSHARED + extra).__eq__, map(sys.getrefcount, others)))

@@ -6,9 +6,10 @@ import gc
 import sys
 import types
 from collections import deque
+from itertools import filterfalse
 from typing import Any
 
-from torchguard.transfer.graph.ownership import UNSHARED
+from torchguard.transfer.graph.ownership import UNSHARED, of_types
 from torchguard.transfer.graph.table import Table
 from torchguard.transfer.recipes import kinds
 
@@ -19,20 +20,35 @@ def redirect(replaced: list[tuple[Any, Any]], table: Table) -> None:
         olds = [old for old, _ in replaced]
         successors = {id(old): new for old, new in replaced}
         replaced.clear()
-        counts = list(map(sys.getrefcount, olds))
-        olds = [old for old, count in zip(olds, counts, strict=True) if count >= UNSHARED]
-        replaced += _update_holders(olds, successors, table) if olds else ()
+        for find in (gc.get_referrers, _untracked_referrers):
+            counts = list(map(sys.getrefcount, olds))
+            olds = [old for old, count in zip(olds, counts, strict=True) if count >= UNSHARED]
+            holders = [holder for holder in find(*olds) if holder is not olds] if olds else []
+            replaced += _update_holders(holders, successors, table)
+            del holders
 
 
-def _update_holders(olds: list[Any], successors: dict[int, Any], table: Table) -> list[Any]:
+def _untracked_referrers(*olds: Any) -> list[Any]:
+    """The collector does not know of a dict or tuple that holds only such things as arrays."""
+    sought = {id(old) for old in olds if not gc.is_tracked(old)}
+    level = gc.get_objects() if sought else []
+    found: dict[int, Any] = {}
+    while level:
+        inside = of_types(gc.get_referents(*level), (dict, tuple))
+        level = list({id(h): h for h in filterfalse(gc.is_tracked, inside)}.values())
+        found |= {id(h): h for h in level if not sought.isdisjoint(map(id, gc.get_referents(h)))}
+    return list(found.values())
+
+
+def _update_holders(holders: list[Any], successors: dict[int, Any], table: Table) -> list[Any]:
     """A tuple cannot be updated. It is remade, and has to be replaced in its turn."""
     remade = []
-    for holder in gc.get_referrers(*olds):
+    for holder in holders:
         kind = type(holder)
         if kind is types.CellType:
             holder.cell_contents = successors[id(holder.cell_contents)]
         elif issubclass(kind, (list, deque)):
-            for index, item in enumerate(list(holder) if holder is not olds else ()):
+            for index, item in enumerate(list(holder)):
                 if id(item) in successors:
                     holder[index] = successors[id(item)]
         elif issubclass(kind, tuple) and kinds.is_transparent(kind) and not kind.__dictoffset__:

@@ -17,9 +17,11 @@ from torchguard.transfer.recipes import (
     instances,
     kinds,
     memory,
+    modules,
     scripted,
     standard,
     tensors,
+    threads,
     trackers,
 )
 from torchguard.transfer.recipes.base import Recipe, Site, Unsendable, article, identity
@@ -43,11 +45,15 @@ _BY_LINEAGE: dict[str, Chef] = {
     "builtins.code": functions.code,
     "builtins.method": functions.method,
     "functools._lru_cache_wrapper": caches.cached,
-    "builtins.module": standard.module,
+    "builtins.module": modules.module,
     "builtins.BaseException": standard.exception,
     "builtins.property": standard.property_,
     "builtins.bytearray": memory.byte_array,
     "array.array": standard.number_array,
+    "_struct.Struct": standard.binary_format,
+    "_thread._local": threads.local,
+    "_contextvars.ContextVar": threads.context_variable,
+    "concurrent.Future": threads.future,
     "re.Match": standard.pattern_match,
     "enum.Enum": classes.enum_member,
     "typing.TypeVar": standard.type_variable,
@@ -60,6 +66,7 @@ _BY_LINEAGE: dict[str, Chef] = {
     "tqdm.tqdm": instances.progress_bar,
     "wandb.Run": trackers.run,
     "numpy.ndarray": arrays.array,
+    "numpy.NpzFile": arrays.archive,
     "numpy.void": arrays.record,
     "torch.ScriptModule": scripted.module,
     "torch.ScriptFunction": scripted.function,
@@ -67,12 +74,14 @@ _BY_LINEAGE: dict[str, Chef] = {
     "torch.Tensor": tensors.tensor,
     "torch.UntypedStorage": tensors.storage,
     "torch.TypedStorage": tensors.typed_storage,
+    **_each("torch.finfo torch.iinfo", tensors.limits),
+    **_each("torch.OpOverload torch.OpOverloadPacket", tensors.operator),
     **_each("pandas.NDFrame pandas.Index pandas.ExtensionArray", arrays.pandas_object),
     **_each("argparse.Action argparse._ActionsContainer", standard.argument_parser),
     **_each("builtins.classmethod builtins.staticmethod", standard.wrapped_method),
     **_each("builtins.mappingproxy builtins.dict_keys", standard.mapping_view),
     **_each("builtins.dict_values builtins.dict_items", standard.mapping_view),
-    **_each("_thread.lock _thread.RLock", standard.lock),
+    **_each("_thread.lock _thread.RLock", threads.lock),
     **_each("_io.TextIOWrapper _io.FileIO _io.BufferedReader", standard.file),
     **_each("_io.BufferedWriter _io.BufferedRandom", standard.file),
     **_each("weakref.ProxyType weakref.CallableProxyType", standard.weak_proxy),
@@ -81,12 +90,11 @@ _BY_LINEAGE: dict[str, Chef] = {
     # Their attributes could be copied, but the copy would not be the thing.
     **_each("threading.Thread multiprocessing.BaseProcess concurrent.Executor", _stays),
     **_each("multiprocessing.SemLock asyncio.AbstractEventLoop ipywidgets.Widget", _stays),
-    "concurrent.Future": _stays,
 }
 _BY_LINEAGE["builtins.weakref"] = standard.weak_reference  # their names in Python 3.10
 _BY_LINEAGE |= _each("builtins.weakproxy builtins.weakcallableproxy", standard.weak_proxy)
 
-_NEVER_SINGLETONS = {tensors.tensor, tensors.storage, standard.module}
+_NEVER_SINGLETONS = {tensors.tensor, tensors.storage, modules.module}
 
 
 def recipe_for(site: Site, value: Any, *, protocol: bool = False) -> Recipe:
@@ -116,12 +124,8 @@ def _chef(kind: type) -> Chef | None:
 def _by_name(site: Site, value: Any) -> Recipe | None:
     """For what each process has one of."""
     kind = type(value)
-    if kind is dict:
-        if value is site.namespace:
-            return Recipe(getattr, (site, "namespace"), frozen=True)
-        owner = value.get("__name__")
-        if type(owner) is str and getattr(sys.modules.get(owner), "__dict__", None) is value:
-            return instances.named(owner, "__dict__")
+    if kind is dict and (known := modules.scope(site, value)):
+        return known
     for stream in ("stdout", "stderr", "stdin"):
         if value is getattr(sys, stream):
             return instances.named("sys", stream)

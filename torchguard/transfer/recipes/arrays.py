@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import ctypes
 import os
+import weakref
 from typing import Any
 
 from torchguard.transfer.blobs import Blob
 from torchguard.transfer.graph.records import Needs
 from torchguard.transfer.recipes import instances, kinds, memory
-from torchguard.transfer.recipes.base import Recipe, Site
+from torchguard.transfer.recipes.base import Recipe, Site, Unsendable
 
 _NEEDS = Needs(frozenset({"numpy"}))
 
@@ -54,6 +55,37 @@ def record(site: Site, value: Any) -> Recipe:
 
 def make_record(dtype: Any, root: Any, offset: int) -> Any:
     return make_view(_numpy().ndarray, dtype, (), (), root, offset)[()]
+
+
+def archive(site: Site, value: Any) -> Recipe:
+    """What `np.load` gives for an .npz file. Each side opens the file for itself."""
+    path = getattr(value.fid, "name", None)
+    options = {name: getattr(value, name) for name in ("allow_pickle", "pickle_kwargs")}
+    if value.zip is None:
+        attributes = vars(value).copy()
+        return Recipe(
+            instances.make_bare, (type(value),), instances.fill_attributes, (attributes, {})
+        )
+    known = _archives.get(value.zip)
+    if known is None and isinstance(path, str):
+        known = _archives[value.zip] = os.path.abspath(path), _stamp(value.fid.fileno())
+    if known is None or not _exists(known[0]) or _stamp(known[0]) != known[1]:
+        raise Unsendable("is an open .npz archive whose file has changed or has no name")
+    return Recipe(open_archive, (type(value), *known, options), needs=_NEEDS)
+
+
+_archives: weakref.WeakKeyDictionary[Any, tuple[str, object]] = weakref.WeakKeyDictionary()
+
+
+def _stamp(file: str | int) -> object:
+    status = os.stat(file)
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def open_archive(kind: Any, path: str, stamp: object, options: dict[str, Any]) -> Any:
+    if _stamp(path) != stamp:
+        raise OSError(f"{path} has changed since it was opened")
+    return kind(open(path, "rb"), own_fid=True, **options)
 
 
 def _numpy() -> Any:

@@ -11,6 +11,7 @@ from torchguard.transfer.blobs import Blob, BlobStore
 from torchguard.transfer.graph.records import NO_NEEDS, Needs
 from torchguard.transfer.recipes.singletons import Singletons
 from torchguard.transfer.sources import Sources
+from torchguard.transfer.targets import ITEM
 
 
 class Recipe(NamedTuple):
@@ -52,12 +53,18 @@ class Site:
         self.windows: dict[int, tuple[Any, int]] = {}  # during a scan: id -> (owner, offset)
         self.fresh: set[int] = set()  # during a load: ids of the objects that it made
         self.filled: dict[int, Blob] = {}  # during a load: id -> the bytes just put there
-        self.pinned: dict[int, Any] = {}  # loaded objects that only weak references lead to
+        self.pinned: dict[int, Any] = {}  # loaded objects that nothing here owns yet
+
+    def is_importable(self, module: str) -> bool:
+        """Whether it is imported, and is not one that a cell has built and put there."""
+        if ("sys", f"modules.{ITEM}{module}") in self.singletons.assigned:
+            return getattr(sys.modules.get(module), "__spec__", None) is not None
+        return module in sys.modules
 
     def module_of(self, definition: Any) -> str | None:
         """The module from which a function or class can be imported by its name, if any."""
         module = getattr(definition, "__module__", None)
-        if not isinstance(module, str) or module == "__main__" or module not in sys.modules:
+        if not isinstance(module, str) or module == "__main__" or not self.is_importable(module):
             return None
         is_function = type(definition) is types.FunctionType
         # Once a name has been assigned, its function may be a wrapper that has taken that name.

@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import linecache
 import marshal
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -21,17 +22,22 @@ _ATTRIBUTES = (
     "__code__", "__defaults__", "__kwdefaults__", "__annotations__",
     "__name__", "__qualname__", "__module__", "__doc__",
 )  # fmt: skip
+# attrs and the like compile their methods in a copy of the namespace, of which they use little.
+_GENERATED = re.compile(r"<(?!string>|ipython-input)")
 
 
 def function(site: Site, value: types.FunctionType) -> Recipe:
-    needs = NO_NEEDS
-    if value.__globals__ is site.namespace:
+    needs, scope = NO_NEEDS, value.__globals__
+    if scope is site.namespace:
         names, attributes = reach.of_code(value.__code__)
         needs = Needs(names=names, attributes=attributes)
+    elif scope.get("__name__") == "__main__" and _GENERATED.match(value.__code__.co_filename):
+        used = {"__name__", *reach.of_code(value.__code__)[0]}
+        scope = {name: scope[name] for name in sorted(used & scope.keys())}
     own = {name: getattr(value, name) for name in _ATTRIBUTES}
     attributes_ = vars(value).copy()
     cells = value.__closure__ or ()
-    arguments = (value.__code__, value.__globals__, *cells)
+    arguments = (value.__code__, scope, *cells)
     return Recipe(
         make_function, arguments, fill_function, (own, attributes_), (attributes_,), needs
     )

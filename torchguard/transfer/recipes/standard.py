@@ -7,7 +7,6 @@ import gc
 import io
 import os
 import sys
-import threading
 import types
 import typing
 import weakref
@@ -17,26 +16,16 @@ from torchguard.transfer.graph.records import Needs
 from torchguard.transfer.recipes import instances, kinds
 from torchguard.transfer.recipes.base import Recipe, Site, Unsendable
 
-
-def module(site: Site, value: types.ModuleType) -> Recipe:
-    name = value.__name__
-    if name == "__main__":
-        return Recipe(sys.modules.get, (name,), needs=Needs(names=frozenset("*")), frozen=True)
-    if sys.modules.get(name) is value:
-        return instances.named(name, "")
-    attributes = {key: item for key, item in vars(value).items() if not key.startswith("__")}
-    return Recipe(make_module, (name,), instances.fill_attributes, (attributes, {}))
-
-
-def make_module(name: str) -> types.ModuleType:
-    return types.ModuleType(name)
+_CHAINING = ("__context__", "__cause__", "__suppress_context__")  # the second sets the third
 
 
 def exception(site: Site, value: BaseException) -> Recipe:
     """Made without the subclass's `__init__`, whose signature often differs from `args`."""
     base: Any = kinds.native_base(type(value))
-    arguments = base.__reduce__(value)[1]
-    state = (vars(value).copy(), value.__cause__)
+    _, arguments, *rest = base.__reduce__(value)
+    fields = {k: v for k, v in ((rest and rest[0]) or {}).items() if k not in vars(value)}
+    fields |= {name: getattr(value, name) for name in _CHAINING}
+    state = (vars(value).copy(), fields)
     return Recipe(make_exception, (type(value), *arguments), fill_exception, state)
 
 
@@ -47,21 +36,14 @@ def make_exception(kind: Any, *arguments: Any) -> BaseException:
     return value
 
 
-def fill_exception(value: Any, attributes: dict[str, Any], cause: BaseException | None) -> None:
+def fill_exception(value: Any, attributes: dict[str, Any], fields: dict[str, Any]) -> None:
     instances.fill_attributes(value, attributes, {})
-    if cause is not None:
-        value.__cause__ = cause
+    for name, item in fields.items():
+        BaseException.__setattr__(value, name, item)
 
 
-def lock(site: Site, value: Any) -> Recipe:
-    """A lock inside an object guards that object, so the copy gets a lock of its own."""
-    if not repr(value).startswith("<unlocked"):
-        raise Unsendable("is a lock that is held")
-    return Recipe(make_lock, ("RLock" in type(value).__name__,))
-
-
-def make_lock(reentrant: bool) -> Any:
-    return threading.RLock() if reentrant else threading.Lock()
+def binary_format(site: Site, value: Any) -> Recipe:
+    return Recipe(type(value), (value.format,), frozen=True)
 
 
 def file(site: Site, value: Any) -> Recipe:

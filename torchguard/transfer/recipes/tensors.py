@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import os
 import weakref
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchguard.transfer.graph import watch
 from torchguard.transfer.graph.records import Needs
 from torchguard.transfer.reach import SHARED
 from torchguard.transfer.recipes import devices, instances, memory
-from torchguard.transfer.recipes.base import CannotRefill, Recipe, Site
+from torchguard.transfer.recipes.base import CannotRefill, Recipe, Site, Unsendable
 
 _NEEDS = Needs(frozenset({"torch"}))
 _WITH_GRAPH = _NEEDS._replace(names=frozenset({SHARED}))  # `backward` reaches the graph's leaves
@@ -39,6 +40,9 @@ def storage(site: Site, value: Any) -> Recipe:
     assert extent is not None
     if window := site.windows.get(id(value)):
         return Recipe(make_window, (*window, extent.size), needs=_NEEDS)
+    path = getattr(value, "filename", None) if extent.borrowed else None
+    if path and _holds(path, extent.size):  # it was mapped so that writes reach the file
+        return Recipe(make_mapped, (os.path.abspath(path), extent.size), needs=_NEEDS)
     if extent.borrowed and _is_read_only(value, extent):
         return Recipe(make_read_only, (site, memory.contents(site, value)), needs=_NEEDS)
     state = (site, memory.contents(site, value), value.is_shared())
@@ -77,6 +81,16 @@ def make_window(owner: Any, offset: int, size: int) -> Any:
     return _over(memory.raw(owner, offset, size))
 
 
+def _holds(path: str, size: int) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) >= size
+
+
+def make_mapped(path: str, size: int) -> Any:
+    if not _holds(path, size):  # torch would make the file, or pad it
+        raise OSError(f"{path} is gone, or has been cut short")
+    return _torch().UntypedStorage.from_file(path, True, size)
+
+
 def make_read_only(site: Site, blob: Blob) -> Any:
     return _over(memory.read_only_copy(site, blob))
 
@@ -102,6 +116,22 @@ def make_typed_storage(untyped: Any, dtype: Any) -> Any:
     return _torch().storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)
 
 
+def limits(site: Site, value: Any) -> Recipe:
+    """`torch.finfo` and `torch.iinfo`."""
+    dtype = getattr(_torch(), value.dtype)
+    return Recipe(make_limits, (type(value).__name__, dtype), needs=_NEEDS, frozen=True)
+
+
+def make_limits(kind: str, dtype: Any) -> Any:
+    return getattr(_torch(), kind)(dtype)
+
+
+def operator(site: Site, value: Any) -> Recipe:
+    if not str(value).startswith(("aten.", "prims.")):
+        raise Unsendable("is a custom operator")
+    return instances.named("torch", f"ops.{value}")
+
+
 def tensor(site: Site, value: Any) -> Recipe:
     torch, kind = _torch(), type(value)
     watch.hide_from_torch()
@@ -120,6 +150,7 @@ def tensor(site: Site, value: Any) -> Recipe:
             value.grad if graph is None or value.retains_grad else None,
             None if graph else [getattr(value, name, None) for name in _HOOKS],
             0 if inference else value._version,
+            value.dtype if graph else _grad_dtype(value),
         )
         data = _dense(value) if layout == "strided" else _sparse(value.detach(), layout)
         fixed = data if layout not in ("strided", "sparse_coo") else None
@@ -185,7 +216,7 @@ def fill_tensor(
     if type(value) is not kind:  # lazy modules change their parameters' class, too
         value.__class__ = kind
     torch = _torch()
-    requires_grad, graph, grad, hooks, version = autograd
+    requires_grad, graph, grad, hooks, version, grad_dtype = autograd
     with torch._C.DisableTorchFunction(), torch.inference_mode(value.is_inference()):
         if graph is None and value.grad_fn is not None:
             try:
@@ -198,15 +229,35 @@ def fill_tensor(
             value.data = _build(layout, data)
         if graph is None:
             value.requires_grad_(requires_grad)
+            if _grad_dtype(value) != grad_dtype:
+                value.grad, value.grad_dtype = None, grad_dtype
             for name, hook in zip(_HOOKS, hooks, strict=True):
                 if hook is not None and getattr(value, name, hook) is not hook:
                     setattr(value, name, hook)
         elif type(value.grad_fn).__name__ != graph:
             _attach_lost_graph(value, graph)
         if graph is None or grad is not None:
-            value.grad = grad
+            _set_grad(value, grad)
         _advance_version(value, version)
     instances.fill_attributes(value, attributes, {})
+
+
+def _set_grad(value: Any, grad: Any) -> None:
+    """After `weight.data = …` a gradient may no longer fit, and torch refuses to assign it."""
+    try:
+        value.grad = grad
+    except RuntimeError:
+        data = value.data
+        value.data = _torch().empty((), dtype=grad.dtype, device=grad.device).expand(grad.shape)
+        try:
+            value.grad = grad
+        finally:
+            value.data = data
+
+
+def _grad_dtype(value: Any) -> Any:
+    """A leaf's, if torch has such a thing. Until it is assigned, it follows the leaf's dtype."""
+    return getattr(value, "grad_dtype", value.dtype)
 
 
 def _matches(value: Any, data: tuple[Any, ...]) -> bool:

@@ -2,7 +2,8 @@
 
 "cfg:LR" is an attribute of a module, "torch:Tensor.norm2" one of a library's class,
 "zoo:MODELS.[big" an item of a library's dict, "@train" the handlers of a logger, "%line hello" a
-magic that the notebook defines and "numpy:[formatter]" one of `libraries.OPTIONS`.
+magic that the notebook defines, "numpy:[formatter]" one of `libraries.OPTIONS` and "timm:[call 1]"
+one of `calls`.
 """
 
 from __future__ import annotations
@@ -20,8 +21,8 @@ from torchguard.transfer.graph.ownership import ATOMS
 from torchguard.transfer.graph.table import GONE
 from torchguard.transfer.recipes import kinds
 from torchguard.transfer.recipes.base import Site
-from torchguard.transfer.slots import assignments, libraries
-from torchguard.transfer.targets import ITEM
+from torchguard.transfer.slots import assignments, calls, libraries, marking
+from torchguard.transfer.targets import ITEM, MODULES
 
 _KERNEL_LOGGERS = {"IPKernelApp", "GuestApp", "ColabKernelApp", "Comm", "TerminalIPythonApp"}
 _NOT_DATA = {"ctypes", "_ctypes", "logging", "typing", "__future__", "_io", "_thread"}
@@ -41,6 +42,8 @@ def is_used(key: str, packages: set[str], magics: set[str]) -> bool:
     """Whether a cell that touches these packages and calls these magics can notice the slot."""
     if key[0] == "%":
         return key.split(" ", 1)[1] in magics
+    if key.startswith(MODULES):
+        return "sys" in packages or key.removeprefix(MODULES).partition(".")[0] in packages
     return ("logging" if key[0] == "@" else module_of(key).partition(".")[0]) in packages
 
 
@@ -50,8 +53,12 @@ class Slots:
         self._site, self._shell = site, shell
         self._library_loggers: set[str] = set()
         self._candidates: set[tuple[str, ...]] = set()
+        self._calls = calls.Calls(site)
+        setattr(shell, marking.ATTRIBUTE, self._calls)
 
     def read(self, key: str) -> Any:
+        if calls.is_call(key):
+            return self._calls.made.get(key, GONE)
         if key in libraries.OPTIONS:
             return libraries.read_option(key) if module_of(key) in sys.modules else GONE
         owner, name = self._place(key)
@@ -59,6 +66,9 @@ class Slots:
         return stored[name] if name in stored else _computed(owner, name)
 
     def write(self, key: str, value: Any) -> None:
+        if calls.is_call(key):
+            self._calls.repeat(key, value)
+            return
         if key in libraries.OPTIONS:
             libraries.OPTIONS[key].put(sys.modules[module_of(key)], value)
             return
@@ -121,6 +131,8 @@ class Slots:
                 if magics[name].__globals__ is self._site.namespace:
                     yield f"%{kind} {name}"
         yield from libraries.in_use(self.assigned)
+        yield from assignments.mocked(self._site)
+        yield from self._calls.made
 
     def _is_librarys(self, name: str, logger: object) -> bool:
         """A library sets up its own loggers on each side, when it is imported."""

@@ -7,14 +7,16 @@ import dis
 import inspect
 import sys
 import types
+from collections.abc import Iterator
 from typing import Any
 
 from torchguard.transfer import origins
 from torchguard.transfer.graph.ownership import ATOMS
 from torchguard.transfer.recipes.base import Site
-from torchguard.transfer.targets import CALL, ITEM
+from torchguard.transfer.targets import CALL, ITEM, MODULES
 
 _EACH_SIDES_OWN = {"sys", "os", "__main__", "builtins:_"}  # what matters there is ambient state
+_EXCEPT = (MODULES, "sys:dont_write_bytecode", "sys:tracebacklimit")
 _REGISTRIES = (dict, collections.OrderedDict, collections.defaultdict)
 
 
@@ -33,8 +35,22 @@ def keys_of(site: Site, path: tuple[str, ...]) -> list[str]:
     module, key = place[0], f"{place[0]}:{'.'.join((*place[1:], path[-1]))}"
     if path[-1].startswith(ITEM) and type(owner) not in _REGISTRIES:
         return []
+    return [key] if _crosses(module, key) else []
+
+
+def mocked(site: Site) -> Iterator[str]:
+    """What `mock.patch(...).start()` has replaced, and the list that its `stop` consults."""
+    patch = getattr(sys.modules.get("unittest.mock"), "__dict__", {}).get("_patch")
+    for active in getattr(patch, "_active_patches", ()):
+        yield "unittest.mock:_patch._active_patches"
+        if place := hasattr(active, "attribute") and _place_of(site, active.target):
+            key = f"{place[0]}:{'.'.join((*place[1:], active.attribute))}"
+            yield from [key] if _crosses(place[0], key) else ()
+
+
+def _crosses(module: str, key: str) -> bool:
     local = module in _EACH_SIDES_OWN or key in _EACH_SIDES_OWN
-    return [] if local or module not in sys.modules else [key]
+    return module in sys.modules and (not local or key.startswith(_EXCEPT))
 
 
 def _place_of(site: Site, value: Any) -> tuple[str, ...] | None:
