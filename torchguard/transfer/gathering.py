@@ -11,6 +11,7 @@ from torchguard.transfer.graph.table import GONE
 from torchguard.transfer.placeholder import Placeholder, stand_in
 from torchguard.transfer.reach import EVERYTHING, GROUPS, SHARED
 from torchguard.transfer.side import Side
+from torchguard.transfer.slots import own_data
 
 # Libraries look these up in `__main__`, where no reading of the cell can see it.
 _READ_BY_LIBRARIES = ("__doc__", "__file__", "__session__", "__vsc_ipynb_file__", "__annotations__")
@@ -41,7 +42,7 @@ class Gathering(ABC):
             scan.run()
             if own_packages and any(m.partition(".")[0] in own_packages for m in scan.modules):
                 own_packages = set()
-                scan.names |= side.slots.own_data(side.own_modules)
+                scan.names |= own_data.keys_in(side.own_modules)
                 scan.names.update(filter(slots.is_slot, side.bound))
             todo = scan.names - self.reached
 

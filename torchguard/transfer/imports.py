@@ -22,19 +22,27 @@ _MACHINERY = (
     "google.colab", "psutil", "_distutils_hack", "__editable__", "storemagic",
 )  # fmt: skip
 
+Around = contextlib.AbstractContextManager[None]
+
 
 class Imports:
     """The first finder on `sys.meta_path`.
 
     It finds only the user's modules that the other side has imported, and takes them from where
-    that side did: `sys.path` or the working folder may have changed since.
+    that side did: `sys.path` or the working folder may have changed since. Running such a module
+    is a repeat, and the outermost one runs inside `around_repeat`.
     """
 
-    def __init__(self, on_import: Callable[[str], None]) -> None:
+    def __init__(
+        self, on_import: Callable[[str], None], around_repeat: Callable[[], Around]
+    ) -> None:
+        self.is_repeating = False
         self.watched: set[str] = set()  # `on_import` hears of these as soon as they have run
         self.own: dict[str, str] = {}  # the user's own modules and their files
         self.locations: dict[str, str] = {}  # of those that either side has imported
-        self._on_import = on_import
+        self._on_import, self._around_repeat = on_import, around_repeat
+        self._heard: list[str] = []  # during the repeat that is running
+        self._repeated: set[str] = set()  # a module may import its own name anew, as cv2 does
         self._announcing: set[str] = set()  # these have run, though importlib does not know yet
         self._started: dict[str, None] = {}
         self._reported: set[str] = set()
@@ -50,15 +58,17 @@ class Imports:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         self._started.pop(name, None)  # an earlier look may not have been an import
         self._started[name] = None
-        location = None if name in self._reported else self.locations.get(name)
+        has_run = name in self._reported or name in self._repeated
+        location = None if has_run else self.locations.get(name)
         if location is None and name not in self.watched:
             return None
         finders = (f for f in sys.meta_path if f is not self and hasattr(f, "find_spec"))
         spec = next(filter(None, (f.find_spec(name, path, target) for f in finders)), None)
         if location is not None and not (spec and spec.origin in (location, None)):
             spec = _spec_at(name, location) or spec
-        if name in self.watched and spec is not None and spec.loader is not None:
-            spec.loader = _Announcing(spec.loader, self._announce)  # type: ignore[assignment]
+        if spec is not None and spec.loader is not None:
+            around = self._importing if location is None else self._repeating
+            spec.loader = _Wrapped(spec.loader, around)  # type: ignore[assignment]
         return spec
 
     def is_unfinished(self, module: str) -> bool:
@@ -70,12 +80,38 @@ class Imports:
             module = module.rpartition(".")[0]
         return False
 
-    def _announce(self, module: str) -> None:
-        self._announcing.add(module)
+    @contextlib.contextmanager
+    def _importing(self, module: str) -> Iterator[None]:
+        yield
+        if self.is_repeating:
+            self._heard.append(module)
+        self._announce(module, [module])
+
+    @contextlib.contextmanager
+    def _repeating(self, module: str) -> Iterator[None]:
+        """`on_import` hears once more of what a repeat has imported, when all of it has run."""
+        is_outermost, self.is_repeating = not self.is_repeating, True
+        self._repeated.add(module)
         try:
-            self._on_import(module)
+            with self._around_repeat() if is_outermost else contextlib.nullcontext():
+                yield
+        except BaseException:
+            self._repeated.discard(module)
+            raise
         finally:
-            self._announcing.discard(module)
+            self.is_repeating = not is_outermost
+        self._heard.append(module)
+        if is_outermost:
+            heard, self._heard = self._heard, []
+            self._announce(module, [name for name in heard if name in self.watched])
+
+    def _announce(self, finished: str, modules: list[str]) -> None:
+        self._announcing.add(finished)
+        try:
+            for module in modules:
+                self._on_import(module)
+        finally:
+            self._announcing.discard(finished)
 
     def news(self) -> list[str]:
         """The modules imported since the last call that another kernel should import too."""
@@ -130,11 +166,11 @@ def _is_worth_repeating(name: str) -> bool:
     return False
 
 
-class _Announcing:
+class _Wrapped:
     """Wraps a loader for one import, and then steps out of the way."""
 
-    def __init__(self, loader: Any, announce: Callable[[str], None]) -> None:
-        self._loader, self._announce = loader, announce
+    def __init__(self, loader: Any, around: Callable[[str], Around]) -> None:
+        self._loader, self._around = loader, around
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._loader, name)
@@ -142,8 +178,8 @@ class _Announcing:
     def exec_module(self, module: Any) -> None:
         __tracebackhide__ = True
         module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        self._announce(module.__name__)
+        with self._around(module.__name__):
+            self._loader.exec_module(module)
 
 
 def with_parents(module: str) -> list[str]:

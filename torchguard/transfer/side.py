@@ -9,15 +9,16 @@ import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from torchguard.transfer import gpu_memory, imports, slots
+from torchguard.transfer import gpu_memory, imports, rewind, slots
 from torchguard.transfer.ambient import Ambient
 from torchguard.transfer.blobs import BlobStore
 from torchguard.transfer.graph import load
 from torchguard.transfer.graph.ownership import ATOMS, IMMUTABLE, UNSHARED
-from torchguard.transfer.graph.records import ancestors
+from torchguard.transfer.graph.records import ancestors, closure
 from torchguard.transfer.graph.state import Graph
 from torchguard.transfer.graph.table import GONE
 from torchguard.transfer.placeholder import Placeholder, stand_in
@@ -48,7 +49,7 @@ class Side:
         self.site = Site(self.namespace, BlobStore(folder), self.sources)
         self.graph = Graph(self.site)
         self.slots = slots.Slots(self.site, shell)
-        self.imports = imports.Imports(self._on_import)
+        self.imports = imports.Imports(self._on_import, self._without_effects)
         self.ambient = Ambient(shell, self.imports)
         self.bound: dict[str, int] = {}  # the record behind each name that has crossed
         self.waiting: dict[str, int] = {}  # slots that are not loaded yet
@@ -217,7 +218,28 @@ class Side:
             return
         self.ambient.apply({})
         inside = [k for k in self.waiting if module in imports.with_parents(slots.module_of(k))]
-        self.load_slots(inside)
+        self.load_slots(k for k in inside if not (self.imports.is_repeating and self._is_own(k)))
+
+    def _is_own(self, slot: str) -> bool:
+        """Whether a waiting slot is in one of the user's modules, or holds something from one."""
+        records = self.graph.records
+        needs = (records[oid].needs.modules for oid in closure(records, [self.waiting[slot]]))
+        return not self.imports.locations.keys().isdisjoint(chain([slots.module_of(slot)], *needs))
+
+    @contextlib.contextmanager
+    def _without_effects(self) -> Iterator[None]:
+        """For a module of the user's that ran on the other side, where its effects come from."""
+        own = self.imports.locations
+        keys = [k for k in self.bound if k[0] == "@" or (":" in k and slots.module_of(k) in own)]
+        before = {key: self.read(key) for key in keys if key not in self.waiting}
+        with self.ambient.preserved(), imports.silenced():
+            try:
+                with rewind.contents_kept(self.graph, before.values()):
+                    yield
+            finally:
+                for key, value in before.items():
+                    if self.read(key) is not value:
+                        self.slots.write(key, value)
 
     def release_unused(self) -> None:
         """Let go of objects that the user's code has let go of."""

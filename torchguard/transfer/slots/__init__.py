@@ -19,14 +19,11 @@ from typing import Any
 from torchguard.transfer import origins
 from torchguard.transfer.graph.ownership import ATOMS
 from torchguard.transfer.graph.table import GONE
-from torchguard.transfer.recipes import kinds
 from torchguard.transfer.recipes.base import Site
 from torchguard.transfer.slots import assignments, calls, libraries, marking
 from torchguard.transfer.targets import ITEM, MODULES
 
 _KERNEL_LOGGERS = {"IPKernelApp", "GuestApp", "ColabKernelApp", "Comm", "TerminalIPythonApp"}
-_NOT_DATA = {"ctypes", "_ctypes", "logging", "typing", "__future__", "_io", "_thread"}
-_LARGE_PACKAGE = 200  # modules; one that size is a library checked out for development
 
 
 def is_slot(key: str) -> bool:
@@ -141,20 +138,6 @@ class Slots:
             return True
         return package in sys.modules and package != "__main__" and not origins.own_file(package)
 
-    def own_data(self, modules: Iterable[str]) -> set[str]:
-        """The data that the user's own modules keep, which their functions may change."""
-        packages: dict[str, list[str]] = {}
-        for module in modules:
-            packages.setdefault(module.partition(".")[0], []).append(module)
-        return {
-            f"{module}:{name}"
-            for members in packages.values()
-            if len(members) < _LARGE_PACKAGE
-            for module in members
-            for name, value in list(getattr(sys.modules.get(module), "__dict__", {}).items())
-            if not name.startswith("__") and _is_data(type(value))
-        }
-
 
 def _computed(owner: Any, name: str) -> Any:
     """A plain setting behind a property, as in `torch._dynamo.config`."""
@@ -164,10 +147,3 @@ def _computed(owner: Any, name: str) -> Any:
         if type(value := getattr(owner, name)) in ATOMS:
             return value
     return GONE
-
-
-def _is_data(kind: type) -> bool:
-    code = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
-    is_wrapper = kinds.library(kind) == "functools" and kind.__name__ != "partial"
-    libraries = {name.partition(".")[0] for name in kinds.lineage(kind)}
-    return not (issubclass(kind, code) or is_wrapper or libraries & _NOT_DATA)
