@@ -12,6 +12,7 @@ from pathlib import Path
 
 _STANDARD = sysconfig.get_path("stdlib")
 _NEVER_OWN = ("torchguard", "__main__", "__mp_main__", "sitecustomize", "usercustomize")
+_LIBRARY_SIZE = 500  # source files
 
 
 def is_standard(module: str) -> bool:
@@ -30,11 +31,36 @@ def own_file(module: str) -> str | None:
     file = vars(found).get("__file__")
     if not isinstance(file, str) or not file.endswith(".py") or is_installed_path(file):
         return None
-    top = file
-    for _ in range(module.count(".") + file.endswith("__init__.py")):
-        top = os.path.dirname(top)
-    folder, name = os.path.split(top)
+    folder, name = os.path.split(_top(module, file))
     return None if name in _installed_in(folder, modified_at(folder)) else file
+
+
+def is_users(module: str) -> bool:
+    """Whether it has an `own_file`, and is not part of a library checked out for development.
+
+    Such a checkout's code may be edited, but its data is too much to compare for every cell.
+    """
+    file = own_file(module)
+    return file is not None and not _is_large(_top(module, file))
+
+
+def _top(module: str, file: str) -> str:
+    """The folder of the outermost package, or the file of a module that is in none."""
+    for _ in range(module.count(".") + file.endswith("__init__.py")):
+        file = os.path.dirname(file)
+    return file
+
+
+@functools.cache
+def _is_large(package: str) -> bool:
+    """Only subpackages count, which keeps the search out of folders of data."""
+    count = 0
+    for folder, below, files in os.walk(package):
+        count += sum(name.endswith(".py") for name in files)
+        if count >= _LIBRARY_SIZE:
+            return True
+        below[:] = [name for name in below if os.path.isfile(f"{folder}/{name}/__init__.py")]
+    return False
 
 
 @functools.lru_cache(maxsize=64)

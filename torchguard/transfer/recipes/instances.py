@@ -83,7 +83,7 @@ def _sheds_handles(kind: type) -> bool:
 
 
 def _is_users(kind: type) -> bool:
-    return kind.__module__ == "__main__" or origins.own_file(kind.__module__) is not None
+    return kind.__module__ == "__main__" or origins.is_users(kind.__module__)
 
 
 def _prefers_own_pickling(kind: type) -> bool:

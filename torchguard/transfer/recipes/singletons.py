@@ -56,7 +56,7 @@ class Singletons:
                 continue
             self._indexed.add(name)
             contents = object.__getattribute__(module, "__dict__")  # leaves a lazy module lazy
-            if "main__" in name or contents.get("__name__") != name or origins.own_file(name):
+            if "main__" in name or contents.get("__name__") != name or origins.is_users(name):
                 continue
             for attribute, value in contents.copy().items():
                 if type(value) not in _UNINDEXED and attribute != "__builtins__":

@@ -136,7 +136,7 @@ class Slots:
         package = name.partition(".")[0]
         if package in _KERNEL_LOGGERS or (name and self._site.singletons.place_of(logger)):
             return True
-        return package in sys.modules and package != "__main__" and not origins.own_file(package)
+        return package in sys.modules and package != "__main__" and not origins.is_users(package)
 
 
 def _computed(owner: Any, name: str) -> Any:

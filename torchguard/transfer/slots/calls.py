@@ -120,7 +120,7 @@ class Calls:
             home = "logging"  # loggers cross by name
         else:
             home = (self._site.singletons.place_of(owner) or [None])[0]
-        if not home or origins.own_file(home) or home.partition(".")[0] in _NEVER:
+        if not home or origins.is_users(home) or home.partition(".")[0] in _NEVER:
             return None
         return home.partition(".")[0]
 

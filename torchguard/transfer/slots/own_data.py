@@ -14,15 +14,11 @@ from torchguard.transfer.recipes import kinds
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 _NOT_DATA = {"ctypes", "_ctypes", "logging", "typing", "__future__", "_io", "_thread", "_abc"}
-_LARGE_PACKAGE = 200  # modules; one that size is a library checked out for development
 
 
 def keys_in(modules: Iterable[str]) -> set[str]:
-    packages: dict[str, list[str]] = {}
-    for module in modules:
-        packages.setdefault(module.partition(".")[0], []).append(module)
-    small = (members for members in packages.values() if len(members) < _LARGE_PACKAGE)
-    return {f"{module}:{path}" for members in small for module in members for path in _in(module)}
+    users = filter(origins.is_users, modules)
+    return {f"{module}:{path}" for module in users for path in _in(module)}
 
 
 def _in(module: str) -> Iterator[str]:
@@ -46,7 +42,7 @@ def _keeps_attributes(value: Any) -> bool:
     if kind in (type, abc.ABCMeta, types.FunctionType):
         return True
     metaclasses = set(kind.__mro__) - {type, abc.ABCMeta, object}
-    return issubclass(kind, type) and all(origins.own_file(m.__module__) for m in metaclasses)
+    return issubclass(kind, type) and all(origins.is_users(m.__module__) for m in metaclasses)
 
 
 def _is_data(kind: type) -> bool:
