@@ -7,7 +7,6 @@ from tests.support.notebook import Notebook
 
 SLOWEST = {
     "browser/test_front_ends",
-    "render/test_notebooks",
     "state/test_programs",
     "state/test_real_stacks",
     "investigate/test_investigate",

@@ -23,10 +23,6 @@ import ctypes
 unrelated = 1
 ctypes.string_at(0)"""
 
-lab_first = pytest.mark.parametrize(
-    "jupyter", ["lab", pytest.param("notebook", marks=pytest.mark.thorough)], indirect=True
-)
-
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
@@ -37,7 +33,7 @@ def server(browser, tmp_path_factory):
     server.stop()
 
 
-@pytest.fixture(params=["lab", "notebook"])
+@pytest.fixture(params=["lab", pytest.param("notebook", marks=pytest.mark.thorough)])
 def jupyter(request, server, page):
     from tests.browser.jupyter import NotebookPage
 
@@ -78,7 +74,6 @@ def test_a_crash_stops_run_all_and_is_explained(jupyter, page, expect):
     expect(jupyter.output(3)).to_have_text("steps are [1]")
 
 
-@lab_first
 def test_the_report_is_seen_once_through_its_whole_life(jupyter, page, expect):
     button = page.get_by_role("button", name="Investigate")
     jupyter.create(LOAD, PLAIN_CRASH)
@@ -113,7 +108,6 @@ def test_the_report_is_seen_once_through_its_whole_life(jupyter, page, expect):
     expect(jupyter.reports.get_by_text("your code").first).to_be_visible()
 
 
-@lab_first
 def test_widgets_and_interrupts_reach_a_guarded_cell(jupyter, page, expect):
     jupyter.create(
         LOAD,

@@ -77,6 +77,7 @@ def test_each_crash_in_the_gallery_gets_its_cause(tmp_path):
 
 
 @linux_only
+@pytest.mark.thorough
 def test_training_goes_on_from_the_last_good_cell(tmp_path):
     cells = execute("training", tmp_path)
     (report,) = reports(cells)

@@ -47,6 +47,7 @@ def test_the_rank_that_raised_first_leads(shell):
     assert ranks(report, "noticed", "ended") == [0]
 
 
+@pytest.mark.thorough
 def test_two_nodes_report_into_one_folder_that_explain_merges(shell):
     port, does = free_port(), "ctypes.string_at(0)"
     nodes = [
