@@ -63,6 +63,9 @@ class Ledger(Side):
         # Memory that is only borrowed has to be written even if the commit unbinds the borrower.
         holders = map(self.graph.table.get, self.graph.stale & self.graph.holders)
         self._owned += [h for h in holders if (extent := extent_of(h)) and extent.borrowed]
+        self._owned += owners.finalized(self.graph).values()
+        peer.finalized = commit.finalized
+        peer.outliving = list(map(self.graph.table.get, commit.outliving))
         peer.records.update(commit.records)
         peer.reached.update(commit.bound)
         newly_held, peer.held = commit.held.keys() - peer.held.keys(), commit.held
@@ -212,13 +215,13 @@ class Ledger(Side):
         return self.graph.table.strong.keys() - self.graph.records.keys()
 
     def _roots(self) -> Iterable[int]:
-        yield from (*self.bound.values(), *self._encoded())
+        yield from (*self.bound.values(), *self.graph.stale, *self._encoded())
         for peer in self.peers:
             yield from peer.held if peer.residents else ()
 
     def _encoded(self) -> Iterable[int]:
-        """The records that stand for a value, or for its latest state."""
-        yield from (*self.graph.stale, *self.waiting.values())
+        """The records that stand for a value."""
+        yield from self.waiting.values()
         last_good = [r.last_good for peer in self.peers for r in peer.residents.values()]
         for value in (*self.namespace.values(), *last_good):
             if type(value) is Placeholder and (oid := stand_in(value).oid) is not None:

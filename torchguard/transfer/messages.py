@@ -21,6 +21,8 @@ class Shipment:
     deleted: list[str] = field(default_factory=list)
     reached: set[str] = field(default_factory=set)
     kept: set[int] = field(default_factory=set)  # see `owners`
+    finalized: set[int] = field(default_factory=set)  # likewise, here
+    outliving: set[int] = field(default_factory=set)  # those of the sidecar's that are in use here
     slots: set[str] = field(default_factory=set)  # those that always cross
     settings: Settings = field(default_factory=dict)
     masked: set[tuple[str, str]] = field(default_factory=set)
@@ -37,6 +39,8 @@ class Commit:
     deleted: list[str] = field(default_factory=list)
     resident: dict[str, str] = field(default_factory=dict)  # with the reason
     held: dict[int, str] = field(default_factory=dict)  # objects that used to cross, likewise
+    finalized: set[int] = field(default_factory=set)  # see `owners`
+    outliving: set[int] = field(default_factory=set)  # those of the host's that residents may hold
     slots: set[str] = field(default_factory=set)
     settings: Settings = field(default_factory=dict)
     imports: list[str] = field(default_factory=list)

@@ -3,20 +3,26 @@
 A cell may change an object and then let go of it, as `train(model); model = None` does. Unguarded,
 the other owner, such as a list of models, would keep it alive and see the change. So that process
 holds these objects in the owner's place. It holds no others, so that `del` still frees memory.
+
+A `weakref.finalize` stays in the process that set it up. There its object has to live for as long
+as either side uses it, or a `TemporaryDirectory` would be deleted under its copy.
 """
 
 from __future__ import annotations
 
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
 
 from torchguard.transfer.graph.ownership import UNSHARED
+from torchguard.transfer.graph.records import closure
 from torchguard.transfer.graph.scan import Scan
 from torchguard.transfer.graph.state import Graph
 from torchguard.transfer.graph.table import GONE
+from torchguard.transfer.peer import Peer
 
 
 def owned_beyond(
@@ -47,14 +53,41 @@ def owned_beyond(
 
 
 def owned_by_records(graph: Graph, roots: Iterable[int]) -> list[Any]:
-    """For the host: the live objects among `roots`, or held by what is still encoded under them."""
-    found, seen = [], set(roots)
+    """For the host: the live objects that `roots`, or what is still encoded, lead to."""
+    found, wanted = [], set(roots)
+    seen = wanted | graph.stale
     queue = list(seen)
     for oid in queue:
         if graph.is_current(oid):
             found.append(graph.table.get(oid))
         elif oid in graph.records:
+            wanted.update(graph.records[oid].links)
             links = set(graph.records[oid].links) - seen
             seen |= links
             queue += links
-    return found
+    return found + [value for oid, value in finalized(graph).items() if oid in wanted]
+
+
+def finalized(graph: Graph) -> dict[int, Any]:
+    """The objects that have crossed, and whose end in this process would run a finalizer."""
+    pending = (finalizer.peek() for finalizer in list(getattr(weakref.finalize, "_registry", ())))
+    targets = [details[0] for details in pending if details]
+    return {entry.oid: value for value in targets if (entry := graph.table.find(value))}
+
+
+def outliving(graph: Graph, peer: Peer, sent: set[int], kept: set[int]) -> set[int]:
+    """For a sidecar: those of its `finalized` objects that the notebook has after any cell."""
+    if not peer.finalized:
+        return set()
+    names = (oid for oid in peer.names.values() if type(oid) is int)
+    unreached = held_beyond_names(graph, peer.finalized - sent, names)
+    return unreached | (peer.finalized & closure(graph.records, kept))
+
+
+def held_beyond_names(graph: Graph, oids: set[int], names: Iterable[int]) -> set[int]:
+    """Those of `oids` that live here, and not just in variables. `names` has each one's record."""
+    table = graph.table
+    live = [oid for oid in oids if table.get(oid) is not GONE]
+    named = Counter(names if live else ())
+    counts = map(sys.getrefcount, list(map(table.get, live)))
+    return {o for o, count in zip(live, counts, strict=True) if count - (UNSHARED - 1) > named[o]}

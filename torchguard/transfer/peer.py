@@ -47,6 +47,8 @@ class Peer:
     slots: set[str] = field(default_factory=set)
     residents: dict[str, Resident] = field(default_factory=dict)
     held: dict[int, str] = field(default_factory=dict)
+    finalized: set[int] = field(default_factory=set)  # see `owners`
+    outliving: list[Any] = field(default_factory=list)  # held here for its residents
 
     def pack_process_state(self, shipment: Shipment) -> None:
         shipment.settings, self.settings = self.settings, {}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torchguard.errors import TransferError
-from torchguard.transfer import slots
+from torchguard.transfer import owners, slots
 from torchguard.transfer.ambient import tracking
 from torchguard.transfer.ambient.kernel import autoreload_magics
 from torchguard.transfer.gathering import Gathering
@@ -29,6 +29,8 @@ class Replica(Side):
         self._resident: dict[str, int] = {}  # name -> id() of its value
         self._held: dict[int, str] = {}
         self._kept: dict[int, Any] = {}  # in their owners' place, until their changes are saved
+        self._outliving: list[Any] = []  # their finalizers must not run yet
+        self._hosts_finalized: set[int] = set()
         self._reached: set[str] = set()
         self._room = 0
         self._imported: list[str] = []
@@ -41,6 +43,8 @@ class Replica(Side):
     def receive(self, shipment: Shipment) -> None:
         """Raises TransferError if a variable that the cell requires cannot be loaded."""
         self._reached, self._room = shipment.reached, shipment.room
+        self._hosts_finalized = shipment.finalized
+        self._outliving = list(owners.finalized(self.graph).values())  # until new owners arrive
         self.graph.forget(shipment.forgotten)
         self.graph.receive(shipment.records)
         self.slots.assign(shipment.slots)
@@ -56,6 +60,7 @@ class Replica(Side):
         )
         kept = {o: self.graph.table.get(o) for o in shipment.kept | self._kept.keys()}
         self._kept = {oid: value for oid, value in kept.items() if value is not GONE}
+        self._outliving = list(map(self.graph.table.get, shipment.outliving))
         self.release_unused()
         self.site.singletons.index_new_modules()
         for name in sorted(failures.keys() & shipment.required):
@@ -153,6 +158,10 @@ class Replica(Side):
         commit.slots = self.slots.assigned - self._announced_slots
         self._announced_slots |= commit.slots
         self.release_unused()
+        commit.finalized = set(owners.finalized(self.graph))
+        if self._resident:
+            names = self.bound.values()
+            commit.outliving = owners.held_beyond_names(self.graph, self._hosts_finalized, names)
         return commit
 
     def _changed_names(self, commit: Commit) -> set[str]:

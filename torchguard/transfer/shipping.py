@@ -49,6 +49,8 @@ def ship(ledger: Ledger, peer: Peer, reach: Reach, budget: int) -> Shipment:
     shipment.kept = owners.owned_beyond(scan, sent, bound, ledger.bound.values())
     _pack_records(ledger, peer, shipment, sent)
     _pack_names(ledger, peer, shipment, faults)
+    shipment.finalized = set(owners.finalized(ledger.graph))
+    shipment.outliving = owners.outliving(ledger.graph, peer, sent, shipment.kept)
     peer.pack_process_state(shipment)
     return shipment
 
